@@ -10,6 +10,9 @@ every run does, and is judged on them.
 
 The chosen head is also measured on the next seed's conversations. A gain there would mean that there was
 something to learn after all.
+
+`compare` gives no verdict on random text, which is not the target's own. That test is turned off here, since
+it would hide every false verdict.
 """
 
 import argparse
@@ -23,6 +26,7 @@ from collections import Counter
 from contextlib import redirect_stderr, redirect_stdout
 from io import StringIO
 from pathlib import Path
+from unittest import mock
 
 import torch
 import torch.nn.functional as F
@@ -105,7 +109,8 @@ def trained(recipe: Recipe, next_start: Path) -> None:
 
 
 def judged(start: Path, run: Path, text_of: Path) -> Candidate:
-    return api.compare(start, run, features=[text_of]).candidates[0]
+    with mock.patch("eagle3_mla.serving_eval.evaluate.from_features.foreign_sources", return_value=[]):
+        return api.compare(start, run, features=[text_of]).candidates[0]
 
 
 def mean_gain(candidates: list[Candidate]) -> str:

@@ -11,15 +11,16 @@ from eagle3_mla.cli.pilot.parts import require_conversations
 from eagle3_mla.cli.pilot.training import TrainedParts
 from eagle3_mla.data.conversations.grouping import Numbers
 from eagle3_mla.data.lineage import Lineage
+from eagle3_mla.data.prepare.temperature import highest_temperature
 from eagle3_mla.data.sources.names import SELF_PROMPTS
-from eagle3_mla.data.stores.tokens import Split
+from eagle3_mla.data.stores.tokens import Split, TokenStore
 from eagle3_mla.errors import UserError
 from eagle3_mla.manifest import fingerprint, read_json, write_json
 from eagle3_mla.model.decoding.sampling import Sampling
 from eagle3_mla.model.devices import default_device, training_dtype
 from eagle3_mla.model.draft_methods import method_of
 from eagle3_mla.model.head_files.folder import starting_checksum
-from eagle3_mla.serving_eval.evaluate.from_features import evaluate_text
+from eagle3_mla.serving_eval.evaluate.from_features import describe_foreign, evaluate_text
 from eagle3_mla.serving_eval.evaluate.stored_text import StoredText
 from eagle3_mla.serving_eval.forecast.lengths import Floats, Lengths, SourceCounts
 from eagle3_mla.train.checkpoints.store import Checkpoints
@@ -138,11 +139,17 @@ class Measurement:
             stored = {"key": key, **self._evaluate(head.name, split, indices.tolist())}
             write_json(path, stored)
         self._is_estimate |= stored["is_estimate"]
+        if split == "held_out" and stored.get("foreign") not in (None, *self.notes):
+            self.notes.append(stored["foreign"])
         return np.array(stored["counts"], float)
 
     def _evaluate(self, head: str, split: Split, indices: Sequence[int]) -> dict[str, object]:
-        sources = [split] * len(self._tokens[split])
-        text = StoredText("the pilot", {head: self._features}, split, indices, sources, None, {}, [], {})
+        sources = [self._tokens.source_names[number] for number in self._tokens[split].sources]
+        recipe = self._trained.pilot.recipe
+        written_at = highest_temperature(TokenStore(recipe.tokens_dir), recipe.model_dump())
+        text = StoredText(
+            "the pilot", {head: self._features}, split, indices, sources, None, {}, [], {}, None, written_at
+        )
         device = default_device()
         dtype = training_dtype(self._recipe.train.dtype, device)
         target = self._trained.pilot.target
@@ -150,4 +157,8 @@ class Measurement:
         counts = {index: np.zeros(2) for index in indices}
         for part in report.heads[0].by_question:
             counts[part.question] += (part.acceptance.tokens, part.acceptance.rounds)
-        return {"counts": [each.tolist() for each in counts.values()], "is_estimate": report.estimate}
+        return {
+            "counts": [each.tolist() for each in counts.values()],
+            "is_estimate": report.estimate,
+            "foreign": describe_foreign(text, report.foreign_sources) if report.foreign_sources else None,
+        }

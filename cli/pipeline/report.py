@@ -2,6 +2,7 @@
 
 import shlex
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 
 from eagle3_mla.cli.pipeline.held_out_prompts import (
@@ -16,6 +17,7 @@ from eagle3_mla.console import is_main_process, say, timestamps
 from eagle3_mla.data.chat.modes import NOT_THINKING, THINKING
 from eagle3_mla.data.prepare.temperature import serving_temperature
 from eagle3_mla.data.stores.tokens import TokenStore
+from eagle3_mla.errors import UserError
 from eagle3_mla.model.decoding.capacity import decoding_obstacle_here
 from eagle3_mla.model.decoding.sampling import Sampling
 from eagle3_mla.model.devices import default_device, training_dtype
@@ -32,12 +34,16 @@ from eagle3_mla.serving_eval.publish.gate import decide
 from eagle3_mla.serving_eval.report.output import output_report
 from eagle3_mla.serving_eval.report.results import Report
 from eagle3_mla.serving_eval.speculation.drafters import shape_for
+from eagle3_mla.train.checkpoints.best_head import exported_result
+from eagle3_mla.train.checkpoints.store import Checkpoints
+from eagle3_mla.train.step.held_out import HeldOutResult
 
 GPU_BUDGET = Budget(conversations=96, max_new_tokens=256, prefill_tokens=1 << 20)
 CPU_BUDGET = Budget(conversations=24, max_new_tokens=96, prefill_tokens=1 << 15)
 _TIMED_PROMPTS = 4
 _TIMED_TO_CHOOSE = 2  # prompts, whose replies are half as long
 _UNTIMED_BATCH_SIZE = 8
+_FAR_ABOVE = 1.2  # times the upper end of the decoded length's interval
 _FEWEST_TO_SPLIT = (
     3  # conversations. With fewer, all are reported on, and built-in questions choose the shape
 )
@@ -54,12 +60,37 @@ def report(run: ResolvedRun) -> Report | None:
     run.ran.append("report")
     decision = decide(run.recipe.head_dir, TargetSpec.of_recipe(run.recipe).source)
     found = _evaluate(run)
+    with suppress(UserError):  # the checkpoints, which hold the estimate, may have been deleted
+        _, estimated = exported_result(Checkpoints(run.recipe.checkpoints_dir))
+        if note := estimated and describe_overestimate(estimated, found):
+            found.notes.insert(0, note)
     if not decision.diagnosis.is_served():
         del found.heads[0].advice[1:]  # the first line says whether it pays, and the rest is about engines
         found.heads[0].commands.clear()
     with timestamps(False):
         output_report(found, run.recipe.report_json, run.recipe.report_page, decision.as_json())
     return found
+
+
+def describe_overestimate(estimated: HeldOutResult, found: Report) -> str | None:
+    """Say so if training's estimate is far above what decoding gave on the held-out conversations.
+
+    The two are compared over the draft positions that both have.
+    """
+    conditions = found.conditions
+    decoded = found.heads[0].overall
+    is_alike = (conditions.prompts, conditions.temperature) == (HELD_OUT_PROMPTS, estimated.temperature)
+    if not (is_alike and decoded.interval and decoded.acceptance.length):
+        return None
+    expected = 1 + sum(estimated.acceptance_by_position[: len(decoded.acceptance.by_position)])
+    if expected <= _FAR_ABOVE * decoded.interval[1]:
+        return None
+    return (
+        f"Decoding gives an acceptance length of {decoded.acceptance.length:.2f}, far below the "
+        f"{estimated.acceptance_length:.2f} that training estimated on the stored replies for a chain of "
+        f"{len(estimated.acceptance_by_position)}. Trust the decoded figure. The likely cause is that the "
+        "target did not write those replies. data.regenerate replaces them with its own."
+    )
 
 
 def _evaluate(run: ResolvedRun) -> Report:

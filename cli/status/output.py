@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from eagle3_mla.acceptance import describe_temperature
+from eagle3_mla.cli.status.reported import ReportedAcceptance
 from eagle3_mla.cli.status.run_status import SILENT_SECONDS, RunStatus, Task
 from eagle3_mla.console import human_duration, human_time, say
 
@@ -36,12 +37,25 @@ def _rows(found: RunStatus) -> Iterator[tuple[str, str]]:
         sampling = describe_temperature(latest.temperature)
         length = f"{latest.length:.2f}{interval} for a chain of {latest.depth}"
         yield "Acceptance", f"{length} at step {latest.step:,}, {sampling}{estimated}"
+    if found.reported:
+        yield from _reported_rows(found.reported)
     if found.last_heard:
         age = max(time.time() - found.last_heard, 0)
         if found.state != "running" or age > SILENT_SECONDS:
             yield "Last heard", f"{human_time(found.last_heard)}, {human_duration(age)} ago"
     if found.error:
         yield "Error", found.error
+
+
+def _reported_rows(found: ReportedAcceptance) -> Iterator[tuple[str, str]]:
+    if found.is_decoded:
+        interval = " ({:.2f} to {:.2f})".format(*found.interval) if found.interval else ""
+        sampling = describe_temperature(found.temperature)
+        yield "Decoded", f"{found.length:.2f}{interval} for a {found.shape}, {sampling}"
+    if found.foreign_sources:
+        yield "Warning", "Stored replies are not the target's own, so decoding may give far less."
+    if found.advice:
+        yield "Advice", found.advice
 
 
 def _describe(task: Task) -> str:

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from eagle3_mla.cli.status.launch_record import BEAT_SECONDS, read_failure, read_record
+from eagle3_mla.cli.status.reported import ReportedAcceptance, reported_acceptance
 from eagle3_mla.errors import UserError
 from eagle3_mla.manifest import LaterVersion
 from eagle3_mla.model.storage.checksums.checkpoint import CHECKPOINT
@@ -55,7 +56,8 @@ class RunStatus:
     saved_step: int | None  # from which the run would resume
     seconds_left: float | None  # in this stage
     tasks: list[Task]  # the outermost first
-    acceptance: LatestAcceptance | None
+    acceptance: LatestAcceptance | None  # as training measures it, on stored replies
+    reported: ReportedAcceptance | None  # of a finished run's head
     error: str | None
     process: str | None  # that holds the run
     started: float | None  # this and the next are Unix times
@@ -140,6 +142,7 @@ def _status(paths: RunFolder) -> RunStatus:
         else None,
         tasks=tasks,
         acceptance=_acceptance(_last_line(metrics, "acceptance_length")),
+        reported=reported_acceptance(paths) if state == "finished" else None,
         error=failure.get("error"),
         process=holder if is_running else None,
         started=beat.get("started"),

@@ -29,6 +29,10 @@ Verdict = Literal["better", "mixed", "unclear", "worse"]
 _BEST_FIRST: tuple[Verdict, ...] = get_args(Verdict)
 # A fall by more than this share on a part of the text stands against `better`, even if it may be chance.
 _MAX_UNPROVEN_DROP = 0.05
+_FOREIGN_TEXT = (
+    "The stored replies are not the target's own, so they cannot rank heads. "
+    "`eagle3-mla compare --prompts FILE` decodes instead, and data.regenerate replaces the replies."
+)
 
 
 @dataclass(frozen=True)
@@ -42,7 +46,7 @@ class Candidate:
     settings: dict[str, tuple[Any, Any]] | None  # the baseline's value and its own, if both recipes are known
     tries: int  # the checkpoints and heads among which it was chosen on these samples
     lowest_gain: float | None  # the lower end of the overall interval, allowing for those tries
-    doubts: list[str]  # why a gain on the whole is only `unclear`
+    doubts: list[str]  # why a difference on the whole is only `unclear`
 
 
 @dataclass(frozen=True)
@@ -57,6 +61,7 @@ class Comparison:
     estimate: bool
     warnings: list[str]
     notes: list[str]
+    foreign_sources: list[str]  # their stored replies are not the target's own, and decide no verdict
 
     @property
     def exit_status(self) -> int:
@@ -78,6 +83,7 @@ class _Evidence:
     seen: Mapping[str, set[int]]  # the samples that each head trained on
     checked: Collection[Path]  # the runs whose training samples a feature store has on record
     candidates: int
+    foreign: Collection[str]  # the sources whose replies are not the target's own
 
 
 def compare_heads(
@@ -111,7 +117,12 @@ def compare_heads(
         if samples
     ]
     sources = {*sources, *(source for source, _ in groups.values())}
-    evidence = _Evidence(prompts, groups, sources, seen, checked, len(others))
+    foreign = list(report.foreign_sources)
+    if own := {sample: group for sample, group in groups.items() if group[0] not in foreign}:
+        groups = own
+        sources = {*sources} - {*foreign}
+        warnings += [f"{name} is left out, since its replies are not the target's own." for name in foreign]
+    evidence = _Evidence(prompts, groups, sources, seen, checked, len(others), foreign)
     candidates = [_candidate(baseline, other, evidence, warnings) for other in others]
     leader = min(candidates, key=lambda c: (_BEST_FIRST.index(c.verdict), -c.overall.difference))
     notes = list(report.notes)
@@ -128,6 +139,7 @@ def compare_heads(
         estimate=report.estimate,
         warnings=list(dict.fromkeys(warnings)),
         notes=notes,
+        foreign_sources=foreign,
     )
 
 
@@ -137,6 +149,7 @@ def _candidate(
     used, favoured = _fair_samples(baseline.name, result.name, evidence, warnings)
     if (found := differences(baseline, result, used)) is None:
         raise UserError("Every reply ended with its first token, so there is no round to compare.")
+    found = found.without_verdicts(evidence.foreign)
     runs = Lineage(result.name).runs_since(Lineage(baseline.name))
     tried = {run: checkpoints_tried(run, origin, evidence.prompts) for run, origin in runs.items()}
     tries = evidence.candidates * max(sum(filter(None, tried.values())), 1)
@@ -144,7 +157,7 @@ def _candidate(
 
     verdict = _verdict(found)
     too_few = list(_too_few(found, evidence.sources))
-    doubts = []
+    doubts = [] if found.by_source.keys().isdisjoint(evidence.foreign) else [_FOREIGN_TEXT]
     if verdict == "better":
         doubts = [*too_few, *_unproven_drops(result.name, found)]
         if problem := recorded_capture_problem(result.name):

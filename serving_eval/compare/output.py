@@ -44,6 +44,8 @@ def print_comparison(comparison: Comparison) -> None:
 
 def describe_verdict(candidate: Candidate, comparison: Comparison) -> str:
     basis = ", by an estimate on the stored text" if comparison.estimate else ""
+    if left_out := [name for name in comparison.foreign_sources if name not in candidate.by_source]:
+        basis += f", without {' and '.join(left_out)}, whose replies are not the target's own"
     return f"{candidate.head} {_VERDICTS[candidate.verdict]} {comparison.baseline}{basis}."
 
 

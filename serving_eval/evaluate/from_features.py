@@ -9,6 +9,7 @@ import torch
 
 from eagle3_mla.acceptance import Acceptance
 from eagle3_mla.console import progress
+from eagle3_mla.data.batches.foreign_text import foreign_sources
 from eagle3_mla.data.batches.image_inputs import ImageInputs
 from eagle3_mla.data.batches.offline_acceptance import StoredDrafts, stored_drafts
 from eagle3_mla.data.features.sample import AuxSubset, Features, FeatureSource
@@ -48,6 +49,9 @@ from eagle3_mla.serving_eval.speculation.tree_shape import TreeShape
 OTHER_MODELS_TEXT = (
     "If another model wrote this text, it can favour the heads that were trained on that model's answers, "
     "and decoding may rank them the other way round. `eagle3-mla compare --prompts FILE` decodes."
+)
+_FOREIGN_SPEEDUP = (
+    "The estimated speedup rests on replies that are not the target's own, so it may be far too high."
 )
 
 
@@ -134,6 +138,7 @@ def evaluate_text(
     # A chain is the beginning of a longer one. A block is not, since its rows see the later ones.
     drafted = {name: shapes[name] if method_of(configs[name]).depth else shapes[name][-1:] for name in shapes}
     drafts: dict[str, dict[int, list[StoredDrafts]]] = {name: {} for name in text.features}  # by depth
+    foreign: list[str] | None = None
     with progress("Evaluation", sum(map(len, drafted.values())) * len(text.indices), "samples") as bar:
         for name, features in text.features.items():
             head = load_head(name, weights, experts_dtype=dtype).to(device)
@@ -141,6 +146,9 @@ def evaluate_text(
             unroll = drafting_pass(head)
             source = AuxSubset(features[text.split], features.settings.aux_layers, head.config.aux_layers)
             _require_finite(teacher, source, text.indices, dtype)
+            if foreign is None:
+                sources = {index: text.sources[index] for index in text.indices}
+                foreign = foreign_sources(teacher, features[text.split], sources, text.written_at)
             images = ImageInputs.of(weights.config, head.config, image_inputs[name] or "auto")
             for shape in drafted[name]:
                 samples = []
@@ -154,7 +162,7 @@ def evaluate_text(
 
     labels = sum(one.labels for one in samples)
     greedy = sum(one.greedy for one in samples)
-    notes = _doubts(text, sampling, labels, greedy)
+    notes = _doubts(text, sampling, labels, greedy, foreign or ())
     choose_on, reported = _split_for_tuning(text, notes) if tuned else (text.indices, text.indices)
 
     def results(name: str, indices: Sequence[int]) -> list[HeadResult]:
@@ -178,6 +186,8 @@ def evaluate_text(
             for name, by_shape in by_head.items()
         ]
         notes += server.notes(estimation.batch_sizes)
+        for result in heads if foreign else ():
+            result.advice[:1] = [" ".join([*result.advice[:1], _FOREIGN_SPEEDUP])]
     with_images = {one.sample for one in samples if one.after_image.any()}.intersection(reported)
     if with_images:
         heads = [replace(result, image_input=image_inputs[result.name]) for result in heads]
@@ -197,7 +207,10 @@ def evaluate_text(
     numbers = conversations(prompts, list(map(text.conversation, paired)))
     is_estimate = greedy < labels or not sampling.is_greedy
     modes = {index: text.modes[index] for index in reported if index in text.modes}
-    return Report(conditions, heads, None, notes, is_estimate, dict(zip(paired, numbers, strict=True)), modes)
+    conversation_of = dict(zip(paired, numbers, strict=True))
+    return Report(
+        conditions, heads, None, notes, is_estimate, conversation_of, modes, foreign_sources=foreign or ()
+    )
 
 
 def _split_for_tuning(text: StoredText, notes: list[str]) -> tuple[Sequence[int], Sequence[int]]:
@@ -279,8 +292,26 @@ def _with_load_curve(
     return result
 
 
-def _doubts(text: StoredText, sampling: Sampling, labels: int, greedy: int) -> list[str]:
+def describe_foreign(text: StoredText, sources: Sequence[str]) -> str:
+    """State that the replies of these sources are not the target's, and what follows from that."""
+    replies = "The stored replies" + ("" if _is_all(text, sources) else f" of {' and '.join(sources)}")
+    return (
+        f"{replies} are not the target's own: it finds them too unlikely to have written them at a "
+        f"temperature of up to {text.written_at:g}. Decoding may give a far lower acceptance length than "
+        "this estimate. `eval-accept --prompts FILE` decodes, and data.regenerate replaces the replies."
+    )
+
+
+def _is_all(text: StoredText, sources: Sequence[str]) -> bool:
+    return all(text.sources[index] in sources for index in text.indices)
+
+
+def _doubts(
+    text: StoredText, sampling: Sampling, labels: int, greedy: int, foreign: Sequence[str]
+) -> list[str]:
     notes = []
+    if foreign:
+        notes.append(describe_foreign(text, foreign))
     if not sampling.is_greedy:
         notes.append(
             "This is an estimate: each draft counts with the target's probability of it, but the next draft "
@@ -291,7 +322,7 @@ def _doubts(text: StoredText, sampling: Sampling, labels: int, greedy: int) -> l
             f"This is an estimate: the text leaves the target's greedy choice at {labels - greedy:,} of "
             f"{labels:,} tokens ({1 - greedy / labels:.1%}). It is exact on the target's own greedy text."
         )
-    if greedy < labels and len(text.features) > 1:
+    if greedy < labels and len(text.features) > 1 and not _is_all(text, foreign):
         notes.append(OTHER_MODELS_TEXT)
     if text.split == "train":
         notes.append("The store has no held-out samples. A head that was trained on it scores too well here.")

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from eagle3_mla.data.lineage import Lineage
+from eagle3_mla.data.prepare.temperature import highest_temperature
 from eagle3_mla.data.stores.features import RunFeatures
 from eagle3_mla.data.stores.run_samples import open_features, run_of
 from eagle3_mla.data.stores.selections import Selection
@@ -36,6 +37,7 @@ class StoredText:
     doubts: list[str]  # what else the reader should know of these samples
     modes: Mapping[int, str]  # of the samples whose mode is known
     conversations: Sequence[int] | None = None  # of every sample in the split, if its tokens are at hand
+    written_at: float = 1.0  # the replies' temperature was at most this
 
     def conversation(self, index: int) -> int:
         """Return the number of the sample's conversation. Where that is not known, each has its own."""
@@ -81,7 +83,10 @@ def stored_text(weights: ModelWeights, heads: Sequence[str], folders: Sequence[P
     modes = {index: mode for index, mode in enumerate(tokens.names(split, "modes") if tokens else ()) if mode}
     numbers = tokens[split].conversations.tolist() if tokens else None
     indices = range(len(keys))
-    return StoredText(origin, by_head, split, indices, sources, all_sources, seen, doubts, modes, numbers)
+    written_at = highest_temperature(tokens, _recipe_of(selection))
+    return StoredText(
+        origin, by_head, split, indices, sources, all_sources, seen, doubts, modes, numbers, written_at
+    )
 
 
 def _held_out_sources(selection: Selection, count: int) -> tuple[list[str], list[str]] | None:
@@ -91,8 +96,7 @@ def _held_out_sources(selection: Selection, count: int) -> tuple[list[str], list
     """
     if selection.run is None:
         return None
-    origin = find_origin(str(selection.run))
-    data = (origin.recipe or {}).get("data", {}) if origin else {}
+    data = _recipe_of(selection).get("data", {})
     paths, replays, eval_paths = (_count(data.get(key)) for key in ("path", "replay", "eval_path"))
     only_one = ["held_out"] * count, ["held_out"]
     if tokens := _tokens_of(selection):
@@ -104,6 +108,12 @@ def _held_out_sources(selection: Selection, count: int) -> tuple[list[str], list
         return only_one if len(names) == 1 else (held_out, sorted({*held_out, *trained.intersection(judged)}))
     self_prompts = bool(data.get("regenerate", {}).get("self_prompts"))
     return only_one if replays + (eval_paths or paths + self_prompts) == 1 else None
+
+
+def _recipe_of(selection: Selection) -> Mapping[str, Any]:
+    """Return the recorded recipe of the selection's run. It is empty if there is no record."""
+    origin = find_origin(str(selection.run)) if selection.run else None
+    return (origin.recipe or {}) if origin else {}
 
 
 def _tokens_of(selection: Selection) -> TokenStore | None:

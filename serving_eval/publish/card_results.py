@@ -22,7 +22,7 @@ from eagle3_mla.serving_eval.speculation.tree_shape import TreeShape
 
 
 class MismatchedReport(UserError):
-    """The report is valid, but does not describe these weights beside this target."""
+    """The report is valid, but does not show what these weights achieve beside this target."""
 
 
 @dataclass(frozen=True)
@@ -85,6 +85,11 @@ def read_results(path: Path, head: Path, weights: list[Path], target: ModelWeigh
             "train"
         ]:
             raise MismatchedReport(f"{path} was measured on training samples, since none were held out.")
+        if report.get("foreign_sources"):
+            raise MismatchedReport(
+                f"{path} is an estimate on replies that are not the target's own, so it may be far too high. "
+                "`eval-accept --prompts FILE` measures the head by decoding."
+            )
         difference = None
         if fingerprint := report.get("target_fingerprint"):
             difference = fingerprint_difference(fingerprint, target)

@@ -23,6 +23,7 @@ def report_json(report: Report) -> dict[str, Any]:
         "prompts_on_hub": _on_hub(report.conditions),
         "target_fingerprint": report.target_fingerprint,
         "estimate": report.estimate,
+        "foreign_sources": list(report.foreign_sources),
         "notes": report.notes,
         "baseline": _speed(report.baseline),
         **heads[0],

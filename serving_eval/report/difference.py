@@ -1,8 +1,8 @@
 """The difference between two heads on the same text, with its interval."""
 
 import math
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass, replace
 from statistics import NormalDist
 from typing import Literal
 
@@ -79,6 +79,21 @@ class Differences:
     by_position: list[Difference]  # in the share of rounds that accept each draft position
     by_images: dict[str, Difference]  # with images and without; empty if no round has one
 
+    def without_verdicts(self, sources: Collection[str]) -> "Differences":
+        """Return the differences with `unclear` for every figure that the text of `sources` is part of."""
+
+        def unclear(each: Difference) -> Difference:
+            return replace(each, verdict="unclear")
+
+        if self.by_source.keys().isdisjoint(sources):
+            return self
+        return Differences(
+            unclear(self.overall),
+            {name: unclear(each) if name in sources else each for name, each in self.by_source.items()},
+            list(map(unclear, self.by_position)),
+            {name: unclear(each) for name, each in self.by_images.items()},
+        )
+
 
 def against_first(report: Report, head: HeadResult) -> Differences | None:
     """Return the paired differences between a head and the report's first.
@@ -90,7 +105,8 @@ def against_first(report: Report, head: HeadResult) -> Differences | None:
         part.question: (part.category, report.conversations.get(part.question, part.question))
         for part in first.by_question
     }
-    return None if head is first or head.shape != first.shape else differences(first, head, groups)
+    found = None if head is first or head.shape != first.shape else differences(first, head, groups)
+    return found and found.without_verdicts(report.foreign_sources)
 
 
 def differences(

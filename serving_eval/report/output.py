@@ -36,7 +36,7 @@ def output_report(
 def _gate_notes(gate: Mapping[str, Any]) -> list[str]:
     notes = [f"Not fit to ship: {objection}" for objection in gate["objections"]]
     if gate["verdict"] == "better":
-        notes.append("Its verdict against the head that it started from is `better`.")
+        notes.append("On the stored held-out replies, the head is better than the one that it started from.")
     return notes
 
 

@@ -273,6 +273,7 @@ class Report:
     modes: Mapping[int, str] = field(default_factory=dict)  # by question, if the template has modes
     trained_on: Mapping[str, int | None] = field(default_factory=dict)  # how many questions, by head
     target_fingerprint: str | None = None  # a server's is not known
+    foreign_sources: Sequence[str] = ()  # the data sources whose stored replies are not the target's own
 
     def __post_init__(self) -> None:
         if len({head.shape for head in self.heads}) > 1:

@@ -56,7 +56,7 @@ def test_the_exit_status_and_the_json_give_the_verdict(untrained, tmp_path, tmp_
     assert command("compare", trained, copy).exit_code == 3
 
 
-def test_a_comparison_on_answers_that_the_target_did_not_write_says_whom_it_favours(run, untrained, tmp_path):
+def test_a_comparison_on_answers_that_the_target_did_not_write_says_so(run, untrained, tmp_path):
     data = tmp_path / "foreign.jsonl"
     rows = ({"prompt": f"say {letter}", "answer": f"{letter} is not my answer"} for letter in "abcdef")
     data.write_text("".join(json.dumps(row) + "\n" for row in rows))
@@ -65,11 +65,11 @@ def test_a_comparison_on_answers_that_the_target_did_not_write_says_whom_it_favo
     command("capture", run.recipe, *settings, "data.regenerate.backend=none")
 
     def warns(result):
-        return any("can favour the heads" in note for note in result.notes)
+        return any("replies are not the target's own" in note for note in result.notes)
 
     assert warns(api.compare(untrained, run.folder, features=[foreign]))
     assert not warns(api.compare(untrained, run.folder, features=[run.folder]))
-    assert not warns(api.evaluate(run.folder, features=[foreign]))
+    assert warns(api.evaluate(run.folder, features=[foreign]))
 
 
 def test_samples_that_a_head_trained_on_are_counted_and_the_recipes_are_set_side_by_side(

@@ -1,6 +1,7 @@
 """The report of `run`: on the user's held-out conversations, as the head will be served, and private."""
 
 import json
+import os
 import shutil
 from types import SimpleNamespace
 
@@ -14,8 +15,16 @@ from eagle3_mla.cli.pipeline.resolved_run import ResolvedRun
 from eagle3_mla.cli.pipeline.serving_and_push import after_training
 from eagle3_mla.data.stores.tokens import TokenStore
 from eagle3_mla.serving_eval.evaluate import from_decoder
+from eagle3_mla.serving_eval.evaluate.workload import HELD_OUT_PROMPTS
 from eagle3_mla.serving_eval.report.ranges import Range
-from eagle3_mla.serving_eval.report.results import HeadResult, LoadPoint, Speed
+from eagle3_mla.serving_eval.report.results import (
+    Conditions,
+    HeadResult,
+    LoadPoint,
+    Report,
+    Speed,
+    question_rounds,
+)
 from eagle3_mla.serving_eval.speculation.tree_shape import TreeShape
 from tests.fixtures.chats import assistant, recipe_for, user, write_rows
 from tests.fixtures.servable_targets import command, finished_run
@@ -74,6 +83,24 @@ def test_with_two_conversations_both_are_reported_and_built_in_questions_choose(
     assert f"`eval-accept --draft {recipe.run_dir} --features {recipe.run_dir}`" in printed
     assert found.conditions.questions == len(TokenStore(recipe.tokens_dir)["held_out"]) == 2
     assert "Shapes were chosen on 4 other questions from builtin:prompts." in found.notes
+    assert not any("far below" in note for note in found.notes)  # the target wrote the stored replies
+
+    (head,) = found.heads
+    printed = command("status", recipe.run_dir).output
+    assert f"Decoded:    {head.overall} for a {head.shape}" in printed and head.advice[0] in printed
+    os.utime(recipe.report_json, (0, 0))  # as if the head had been trained again
+    assert api.status(recipe.run_dir).reported is None
+
+
+def test_a_decoded_length_far_below_the_estimate_is_pointed_out(recipe, monkeypatch):
+    def nothing_accepted(*arguments):
+        parts = [part for n in range(2) for part in question_rounds(n, "a", [1] * 9, [1] * 9, 3)]
+        conditions = Conditions("target", "decoder", HELD_OUT_PROMPTS, 2, "cpu", "float32")
+        return Report(conditions, [HeadResult(str(recipe.head_dir), TreeShape.of(3), parts)])
+
+    monkeypatch.setattr(report, "evaluate", nothing_accepted)
+    done = api.run_stage(recipe, "report")
+    assert f"of 1.00, far below the {done.held_out.acceptance_length:.2f} that" in done.report.notes[0]
 
 
 def test_prompts_that_are_too_long_are_judged_on_their_features(finished, monkeypatch, capsys):

@@ -1,9 +1,11 @@
 """The serving temperature: the recipe's, or that of the logged requests."""
 
+from types import SimpleNamespace
+
 import pytest
 
 from eagle3_mla.data.prepare.stage import row_counts_of
-from eagle3_mla.data.prepare.temperature import serving_temperature
+from eagle3_mla.data.prepare.temperature import UNNAMED_TEMPERATURE, highest_temperature, serving_temperature
 from tests.fixtures.chats import assistant, recipe_for, user, write_rows
 from tests.fixtures.stages import prepare, regenerate
 
@@ -54,3 +56,20 @@ def test_regeneration_leaves_it_to_the_requests(logs, logged, expected):
     regenerate(recipe := logs([logged] * 3, regenerate=settings))
     prepare(recipe)
     assert serving_temperature(recipe) == expected
+
+
+@pytest.mark.parametrize(
+    ("rows", "sources", "regenerate", "expected"),
+    [
+        ({}, [100], {}, 1),
+        ({"0.3": 95, "1.5": 5}, [100], {}, 0.3),
+        ({"0.3": 95, "1.5": 5}, [95, 5], {}, 1.5),  # the hot requests may be a source of their own
+        ({"0": 70, UNNAMED_TEMPERATURE: 30}, [100, 0], {}, 1),
+        ({"0.3": 100}, [100], {"backend": "local"}, 1),
+        ({"0.3": 100}, [100], {"backend": "local", "temperature": 1.2}, 1.2),
+    ],
+)
+def test_the_highest_temperature_covers_most_replies_of_every_source(rows, sources, regenerate, expected):
+    counts = {"temperatures": rows, "sources": {n: {"train": size} for n, size in enumerate(sources)}}
+    recipe = {"data": {"regenerate": {"backend": "none", **regenerate}}}
+    assert highest_temperature(SimpleNamespace(details={"tally": counts}), recipe) == expected

@@ -4,8 +4,10 @@ import json
 import shutil
 
 import pytest
+from typer.testing import CliRunner
 
 from eagle3_mla.cli import api
+from eagle3_mla.cli.commands import eval_accept
 from eagle3_mla.data.lineage import Lineage, tokens_of
 from eagle3_mla.data.stores.tokens import TokenStore
 from eagle3_mla.model.head_files.folder import save_head
@@ -17,7 +19,7 @@ from eagle3_mla.serving_eval.publish.gate import decide, record_review
 from tests.fixtures.chats import assistant, user, write_rows
 from tests.fixtures.eagle_and_mtp import drafter
 from tests.fixtures.random_heads import random_head, write_conversations
-from tests.fixtures.servable_targets import servable_target
+from tests.fixtures.servable_targets import command, servable_target
 from tests.fixtures.small_recipes import small_recipe
 
 pytestmark = pytest.mark.integration
@@ -25,7 +27,7 @@ pytestmark = pytest.mark.integration
 
 @pytest.fixture(scope="module")
 def trained(tmp_path_factory):
-    """A random head that was fine-tuned on two sources, and measured three times."""
+    """A random head that was fine-tuned on the target's answers to two sources, and measured three times."""
     root = tmp_path_factory.mktemp("tuning")
     target = servable_target(tmp_path_factory, "v3")
     save_head(random_head(target, 272), root / "start", TargetSpec(str(target)).open())
@@ -33,6 +35,7 @@ def trained(tmp_path_factory):
         "data.path": write_conversations(root / "new.jsonl", 30),
         "data.replay": write_conversations(root / "old.jsonl", 30, seed=1),
         "data.held_out": 0.45,
+        "data.regenerate": "{backend: local, temperature: 0.2, max_new_tokens: 24}",
         "draft.init_from": root / "start",
         "train.steps": 24,
         "train.eval_every": 8,
@@ -60,10 +63,31 @@ def test_the_verdict_is_that_of_compare_and_allows_for_the_checkpoints_tried(tra
     assert verdict_against_start(trained.draft.init_from) is None
 
 
-def test_a_verdict_on_answers_that_the_target_did_not_write_says_that_it_is_an_estimate(trained):
+def test_a_verdict_on_sampled_answers_says_that_it_is_an_estimate(trained):
     reason = verdict_against_start(str(trained.run_dir)).reason
     assert f"is better than {trained.draft.init_from}, by an estimate on the stored text." in reason
     assert "If another model wrote this text" in reason
+
+
+@pytest.mark.slow
+def test_replies_that_are_not_the_targets_give_no_verdict_and_no_figure_for_the_card(trained, tmp_path):
+    recipe = trained.changed({"output_dir": tmp_path / "run", "data.regenerate.backend": "none"})
+    api.run_stage(recipe, "train")
+    found = api.compare(recipe.draft.init_from, recipe.run_dir)
+    (candidate,) = found.candidates
+    assert candidate.overall.interval[0] > 0 and found.foreign_sources == ["new", "old"]
+    assert (found.verdict, found.exit_status) == ("unclear", 3)
+    with pytest.raises(api.UserError, match=r"not the target's own.*--prompts.*regenerate.*--any-verdict"):
+        api.push(recipe.run_dir, "acme/head", dry_run=True)
+
+    options = "--features", recipe.run_dir, "--hardware", "1xH200", "--json", recipe.report_json
+    printed = (
+        CliRunner().invoke(eval_accept.app, list(map(str, ["--draft", recipe.run_dir, *options]))).output
+    )
+    assert "The stored replies are not the target's own" in printed and "speedup rests on replies" in printed
+    assert "not the target's own" in command("status", recipe.run_dir).output
+    card = api.push(recipe.run_dir, "acme/head", dry_run=True, any_verdict=True).card
+    assert "None were given" in card and "model-index" not in card
 
 
 def test_the_gate_and_compare_follow_the_serving_temperature(trained, run):
@@ -118,6 +142,7 @@ def test_requests_of_one_conversation_count_once_although_each_has_its_own_syste
         "data.path": str(logs),
         "data.replay": None,
         "data.max_length": 512,
+        "data.regenerate.backend": "none",
     }
     recipe = trained.changed(changes)
     api.run_stage(recipe, "capture")

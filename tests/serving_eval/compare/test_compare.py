@@ -8,7 +8,7 @@ import pytest
 from eagle3_mla.data.stores.tokens import Sample
 from eagle3_mla.serving_eval.compare.comparison import compare_heads
 from eagle3_mla.serving_eval.evaluate.conversations import conversations, prompt_of, prompts_in
-from eagle3_mla.serving_eval.report.difference import Difference
+from eagle3_mla.serving_eval.report.difference import Difference, against_first
 from eagle3_mla.serving_eval.report.results import Conditions, HeadResult, Report, question_rounds
 
 CONDITIONS = Conditions("target", "features", "text", 0, "cpu", "float32")
@@ -29,10 +29,10 @@ def texts(count, shift=0):
     return [[1] * (22 - n % 20 - shift) + [2] * (2 + n % 20 + shift) for n in range(count)]
 
 
-def compared(*heads, prompts=None, seen=None, sources=()):
+def compared(*heads, prompts=None, seen=None, sources=(), foreign=()):
     samples = {part.question for part in heads[0].by_question}
     evaluated = {n: [prompt_of([prompts(n) if prompts else n])] for n in samples}
-    return compare_heads(Report(CONDITIONS, list(heads)), evaluated, seen, sources)
+    return compare_heads(Report(CONDITIONS, list(heads), foreign_sources=foreign), evaluated, seen, sources)
 
 
 def differences(before, after):
@@ -199,3 +199,26 @@ def test_a_difference_of_shares_is_given_in_points():
         "+27.8 points (+10.0 to +40.0)",
         "+0.278 (+0.100 to +0.400)",
     )
+
+
+@pytest.mark.parametrize(
+    ("on_own", "on_foreign", "verdict"), [(1, -2, "better"), (0, 2, "unclear"), (-1, 2, "worse")]
+)
+def test_a_source_that_the_target_did_not_write_is_left_out(on_own, on_foreign, verdict):
+    before = result("a", own=texts(20), other=texts(20))
+    after = result("b", own=texts(20, on_own), other=texts(20, on_foreign))
+    found = compared(before, after, sources=["own", "other"], foreign=["other"])
+    assert (found.verdict, list(found.candidates[0].by_source)) == (verdict, ["own"])
+    assert "other is left out" in found.warnings[0]
+    paired = against_first(Report(CONDITIONS, [before, after], foreign_sources=["other"]), after)
+    assert [each.verdict for each in paired.by_source.values()] == ["unclear", verdict]
+    assert paired.overall.verdict == "unclear"
+
+
+@pytest.mark.parametrize("gain", [2, -2])
+def test_text_that_the_target_did_not_write_makes_no_head_better_or_worse(gain):
+    found = compared(result("a", x=texts(20)), result("b", x=texts(20, gain)), foreign=["x"])
+    (candidate,) = found.candidates
+    rows = [candidate, candidate.overall, *candidate.by_source.values(), *candidate.by_position]
+    assert {row.verdict for row in rows} == {"unclear"} and (found.best, found.exit_status) == ("a", 3)
+    assert "not the target's own" in candidate.doubts[0]

@@ -226,6 +226,14 @@ def test_figures_from_training_samples_stay_off_the_card(hub, run):
     assert "measured on training samples" in command("push", run.head, REPO).output
 
 
+def test_an_estimate_on_replies_that_are_not_the_targets_stays_off_the_card(hub, run):
+    report = write_report(run) | {"foreign_sources": ["logs"]}
+    (run.folder / "report.json").write_text(json.dumps(report))
+    assert "not the target's own" in command("push", run.head, REPO).output
+    card = hub.repos[REPO].files["README.md"].decode()
+    assert "None were given" in card and "model-index" not in card
+
+
 def test_the_card_says_why_a_figure_is_an_estimate(hub, run):
     report = write_report(run)
     assert "It is an estimate" not in api.push(run.head, REPO, dry_run=True).card

@@ -10,6 +10,7 @@ from eagle3_mla.serving_eval.report.results import (
     Conditions,
     Estimate,
     HeadResult,
+    LoadPoint,
     Report,
     Speed,
     question_rounds,
@@ -100,3 +101,10 @@ def test_rounds_with_and_without_images_are_given_apart():
 def test_a_report_on_text_says_nothing_of_images(capsys):
     print_report(Report(CONDITIONS, [HeadResult("head", None, list(question_rounds(0, "a", [2], [1], 3)))]))
     assert "image" not in capsys.readouterr().out
+
+
+def test_the_page_opens_with_the_advice_not_to_speculate_and_shows_commands_as_code():
+    slower = LoadPoint(1, None, Speed(1, 100, 1, 0), Speed(1, 100, 2, 0))
+    head = HeadResult("head", None, load_curve=[slower], advice=["Do not speculate."])
+    page = report_page(Report(CONDITIONS, [head], notes=["Run `check <b>`."]))
+    assert page.index("Do not speculate.") < page.index("Run <code>check &lt;b&gt;</code>.")
