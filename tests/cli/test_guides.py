@@ -6,11 +6,13 @@ import random
 import re
 import shlex
 import shutil
+import string
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
+from safetensors.torch import load_file, save_file
 
 from benchmarks.tiny_targets import TEMPLATE, tiny_tokenizer
 from eagle3_mla.cli.api import Speculator
@@ -111,6 +113,15 @@ def test_a_deepseek_head_on_a_cluster(follow, tmp_path):
     assert server.requests > 8
 
 
+def answer_in_letters(target):
+    """Other bytes and the special tokens would not come back from a log's text as the target wrote them."""
+    weights = load_file(target / "model.safetensors")
+    letters = tiny_tokenizer().convert_tokens_to_ids(list(string.ascii_letters))
+    rows = weights["lm_head.weight"]
+    rows[[token for token in range(len(rows)) if token not in letters]] = 0
+    save_file(weights, target / "model.safetensors", {"format": "pt"})
+
+
 def write_logs(folder, target, weeks):
     """Each week has questions in its own words, with the target's greedy answers, as a gateway logs them."""
     speculator = Speculator(target, saved_head_folder(target, folder / "any-head"))
@@ -137,6 +148,7 @@ def saved_head_folder(target, folder):
 def test_the_weekly_refresh(follow, tmp_path, tmp_path_factory, monkeypatch):
     target = shutil.copytree(servable_target(tmp_path_factory, "v3"), tmp_path / "target")
     tiny_tokenizer(TEMPLATE + "{% if thinking %}<think>{% endif %}").save_pretrained(target)
+    answer_in_letters(target)
     write_logs(tmp_path, target, {"week1": "red fish blue bird sings", "week2": "17 + 402 = 9 % X Q Z #"})
     as_torchspec(saved_head_folder(target, tmp_path / "published"), target)
     with stand_in_hub(monkeypatch, tmp_path / "hf") as hub:
