@@ -149,7 +149,7 @@ def test_the_weekly_refresh(follow, tmp_path, tmp_path_factory, monkeypatch):
     target = shutil.copytree(servable_target(tmp_path_factory, "v3"), tmp_path / "target")
     tiny_tokenizer(TEMPLATE + "{% if thinking %}<think>{% endif %}").save_pretrained(target)
     answer_in_letters(target)
-    write_logs(tmp_path, target, {"week1": "red fish blue bird sings", "week2": "17 + 402 = 9 % X Q Z #"})
+    write_logs(tmp_path, target, {"week1": "17 + 402 = 9 % X Q Z #", "week2": "red fish blue bird sings"})
     as_torchspec(saved_head_folder(target, tmp_path / "published"), target)
     with stand_in_hub(monkeypatch, tmp_path / "hf") as hub:
         hub.repos["them/head"] = Repo(
