@@ -23,6 +23,7 @@ from eagle3_mla.recipe.schema import RunPaths
 
 BEAT_SECONDS = 3
 VERSION = 1
+_EXIT_SECONDS = 1  # a killed rank's connections may close this long before its lock is released
 _LOST_CONTACT = re.compile(r"gloo/|NCCL|Connection (closed|reset)")  # how a rank learns of another's failure
 
 
@@ -79,8 +80,10 @@ class LaunchRecord:
             yield
         except Exception as error:
             paths = self._paths
+            rank = Launch.from_environment().rank
+            if rank and _LOST_CONTACT.search(str(error)):
+                time.sleep(_EXIT_SECONDS)
             if self._has_begun and (is_held(paths.run_dir) or paths.failures_dir.exists()):
-                rank = Launch.from_environment().rank
                 kind = "" if isinstance(error, UserError | LimitReached) else f"{type(error).__name__}: "
                 message = f"(rank {rank}) {kind}{error}" if rank else f"{kind}{error}"
                 failure = {"stage": self._stage, **activity.position, "error": message}
