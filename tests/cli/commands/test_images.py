@@ -200,13 +200,17 @@ def picture_server():
         server.shutdown()
 
 
+def questions_that_point_elsewhere(folder, url):
+    (folder / "private").mkdir()
+    (folder / "private" / "b.png").write_bytes(picture(3).read())
+    (folder / "logs").mkdir()
+    rows = [{"messages": [user([shown(source)])]} for source in ("../private/b.png", url)]
+    return write_rows(folder / "logs" / "q.jsonl", rows)
+
+
 def test_a_question_reaches_other_folders_and_hosts_only_if_named(target, head, tmp_path, picture_server):
     url, asked = picture_server
-    (tmp_path / "private").mkdir()
-    (tmp_path / "private" / "b.png").write_bytes(picture(3).read())
-    (tmp_path / "logs").mkdir()
-    rows = [{"messages": [user([shown(source)])]} for source in ("../private/b.png", url)]
-    options = {"target": target.folder, "prompts": write_rows(tmp_path / "logs" / "q.jsonl", rows)}
+    options = {"target": target.folder, "prompts": questions_that_point_elsewhere(tmp_path, url)}
     with pytest.raises(UserError, match=r"no questions.*see --image-folders.*see --image-hosts"):
         api.evaluate(head, **options)
     assert not asked
@@ -216,11 +220,7 @@ def test_a_question_reaches_other_folders_and_hosts_only_if_named(target, head, 
 
 def test_check_takes_the_image_options_that_its_message_names(target, head, tmp_path, picture_server):
     url, asked = picture_server
-    (tmp_path / "private").mkdir()
-    (tmp_path / "private" / "b.png").write_bytes(picture(3).read())
-    (tmp_path / "logs").mkdir()
-    rows = [{"messages": [user([shown(source)])]} for source in ("../private/b.png", url)]
-    options = {"target": target.folder, "prompts": write_rows(tmp_path / "logs" / "q.jsonl", rows)}
+    options = {"target": target.folder, "prompts": questions_that_point_elsewhere(tmp_path, url)}
     with pytest.raises(UserError, match=r"no questions.*see --image-folders.*see --image-hosts"):
         api.check(head, **options)
     with pytest.raises(UserError, match="need --prompts"):
