@@ -31,6 +31,7 @@ from eagle3_mla.serving_eval.evaluate.from_features import EstimateSettings, eva
 from eagle3_mla.serving_eval.evaluate.tuning import NothingToTune, split_workload
 from eagle3_mla.serving_eval.evaluate.workload import HELD_OUT_PROMPTS, Workload, WorkloadSettings
 from eagle3_mla.serving_eval.publish.gate import decide
+from eagle3_mla.serving_eval.report.difference import MIN_CONVERSATIONS
 from eagle3_mla.serving_eval.report.output import output_report
 from eagle3_mla.serving_eval.report.results import Report
 from eagle3_mla.serving_eval.speculation.drafters import shape_for
@@ -80,7 +81,9 @@ def describe_overestimate(estimated: HeldOutResult, found: Report) -> str | None
     conditions = found.conditions
     decoded = found.heads[0].overall
     is_alike = (conditions.prompts, conditions.temperature) == (HELD_OUT_PROMPTS, estimated.temperature)
-    if not (is_alike and decoded.interval and decoded.acceptance.length):
+    if not (is_alike and estimated.is_estimate and conditions.questions >= MIN_CONVERSATIONS):
+        return None
+    if not (decoded.interval and decoded.acceptance.length):
         return None
     expected = 1 + sum(estimated.acceptance_by_position[: len(decoded.acceptance.by_position)])
     if expected <= _FAR_ABOVE * decoded.interval[1]:

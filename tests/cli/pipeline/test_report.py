@@ -26,6 +26,7 @@ from eagle3_mla.serving_eval.report.results import (
     question_rounds,
 )
 from eagle3_mla.serving_eval.speculation.tree_shape import TreeShape
+from eagle3_mla.train.step.held_out import HeldOutResult
 from tests.fixtures.chats import assistant, recipe_for, user, write_rows
 from tests.fixtures.servable_targets import command, finished_run
 
@@ -92,15 +93,24 @@ def test_with_two_conversations_both_are_reported_and_built_in_questions_choose(
     assert api.status(recipe.run_dir).reported is None
 
 
-def test_a_decoded_length_far_below_the_estimate_is_pointed_out(recipe, monkeypatch):
+@pytest.mark.parametrize(
+    ("greedy_share", "questions", "expected"), [(0.4, 8, True), (1.0, 8, False), (0.4, 2, False)]
+)
+def test_a_decoded_length_far_below_the_estimate_is_pointed_out(
+    recipe, monkeypatch, greedy_share, questions, expected
+):
+    """Not if training's figure is exact, or if so few conversations give too narrow an interval."""
+
     def nothing_accepted(*arguments):
-        parts = [part for n in range(2) for part in question_rounds(n, "a", [1] * 9, [1] * 9, 3)]
-        conditions = Conditions("target", "decoder", HELD_OUT_PROMPTS, 2, "cpu", "float32")
+        parts = [part for n in range(questions) for part in question_rounds(n, "a", [1] * 9, [1] * 9, 3)]
+        conditions = Conditions("target", "decoder", HELD_OUT_PROMPTS, questions, "cpu", "float32")
         return Report(conditions, [HeadResult(str(recipe.head_dir), TreeShape.of(3), parts)])
 
+    estimated = HeldOutResult(questions, 2.8, [0.8, 0.6, 0.4], greedy_share)
+    monkeypatch.setattr(report, "exported_result", lambda checkpoints: (70, estimated))
     monkeypatch.setattr(report, "evaluate", nothing_accepted)
-    done = api.run_stage(recipe, "report")
-    assert f"of 1.00, far below the {done.held_out.acceptance_length:.2f} that" in done.report.notes[0]
+    notes = api.run_stage(recipe, "report").report.notes
+    assert any("of 1.00, far below the 2.80 that" in note for note in notes) == expected
 
 
 def test_prompts_that_are_too_long_are_judged_on_their_features(finished, monkeypatch, capsys):
