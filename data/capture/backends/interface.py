@@ -79,3 +79,8 @@ def group_by_tokens(lengths: Sequence[int], limit: int) -> Iterator[range]:
         tokens += length
     if tokens:
         yield range(first, len(lengths))
+
+
+def layer_share(tokens: int, layers: int, layers_done: int) -> int:
+    """Return the progress, in tokens, that the latest layer made. All layers' shares add up to `tokens`."""
+    return tokens * layers_done // layers - tokens * max(layers_done - 1, 0) // layers

@@ -5,7 +5,7 @@ from functools import partial
 
 import torch
 
-from eagle3_mla.data.capture.backends.interface import FeatureStream, Job, ProgressCallback
+from eagle3_mla.data.capture.backends.interface import FeatureStream, Job, ProgressCallback, layer_share
 from eagle3_mla.data.capture.backends.sharing import Pass, shared_prefix_lengths
 from eagle3_mla.data.features.sample import Features
 from eagle3_mla.data.stores.tokens import Sample
@@ -59,5 +59,4 @@ def capture_resident(
 
 
 def _advance_by_layer(advance: ProgressCallback, tokens: int, layers: int, index: int) -> None:
-    """Report one layer's share of a batch's tokens. The shares of all layers add up to `tokens`."""
-    advance(tokens * (index + 1) // layers - tokens * index // layers)
+    advance(layer_share(tokens, layers, layers_done=index + 1))

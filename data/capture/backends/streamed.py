@@ -20,7 +20,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from eagle3_mla.data.capture.backends.interface import FeatureStream, Job, ProgressCallback
+from eagle3_mla.data.capture.backends.interface import FeatureStream, Job, ProgressCallback, layer_share
 from eagle3_mla.data.capture.backends.sharing import Pass, shared_prefix_lengths
 from eagle3_mla.data.features.sample import Features, all_finite
 from eagle3_mla.data.stores.tokens import Sample
@@ -206,12 +206,9 @@ class StreamedBackend:
                 )
             ) as streams,
         ):
-            reported = 0
             for layers_done, _ in enumerate(streams):
                 budget.raise_if_closed()
-                done = all_tokens * layers_done // layers
-                advance(done - reported)
-                reported = done
+                advance(layer_share(all_tokens, layers, layers_done))
             for copy in copies:
                 copy.result()
 
